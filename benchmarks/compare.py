@@ -35,14 +35,21 @@ def wait_for_warmup(workers: Sequence[subprocess.Popen]) -> None:
             raise RuntimeError(f"The worker exited during its warm-up: {' '.join(worker.args)}")
 
 
-def measure_speeds(workers: Sequence[subprocess.Popen], round_count: int) -> list[float]:
-    """Returns each worker's median images per second. One runs at a time."""
+def measure_speeds(workers: Sequence[subprocess.Popen], round_count: int) -> list[list[float]]:
+    """Returns each worker's images per second in each round. One runs at a time."""
     samples: list[list[float]] = [[] for _ in workers]
     for _ in range(round_count):
         for worker, worker_samples in zip(workers, samples):
             print(file=worker.stdin, flush=True)
             worker_samples.append(float(worker.stdout.readline()))
-    return [statistics.median(worker_samples) for worker_samples in samples]
+    return samples
+
+
+def format_baseline(speeds: Sequence[float], baseline_speeds: Sequence[float]) -> str:
+    """Returns the baseline's median speed, the ratio of the medians, and the lowest ratio in any round."""
+    median = statistics.median(baseline_speeds)
+    lowest_ratio = min(speed / baseline_speed for speed, baseline_speed in zip(speeds, baseline_speeds))
+    return f"{median:.1f} ({statistics.median(speeds) / median:.2f}x; lowest {lowest_ratio:.2f}x)"
 
 
 def main() -> None:
@@ -61,11 +68,11 @@ def main() -> None:
                 backbone, task, arguments.batch_size, arguments.torch_python, arguments.styles, flags
             )
             wait_for_warmup(workers)
-            speed, *baselines = measure_speeds(workers, arguments.rounds)
+            speeds, *baselines = measure_speeds(workers, arguments.rounds)
             for worker in workers:
                 worker.communicate()
-            cells = [f"{baseline:.1f} ({speed / baseline:.2f}x)" for baseline in baselines]
-            rows.append([f"{backbone} {task}", f"{speed:.1f}", *cells])
+            cells = [format_baseline(speeds, baseline_speeds) for baseline_speeds in baselines]
+            rows.append([f"{backbone} {task}", f"{statistics.median(speeds):.1f}", *cells])
     print(format_markdown_table(("Images per second", "setfeat-tf", *arguments.styles), rows))
 
 

@@ -6,12 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from setfeat_tf.modeling import tiles
+from setfeat_tf.modeling import tiles, winograd
 from setfeat_tf.modeling.registry import Shape
 
 EPSILON = 1e-5
 _MOMENTUM = 0.9
-_MIN_PRODUCT_CHANNELS = 96  # With fewer input channels, `convolve_3x3` is no faster than oneDNN.
+# With fewer input channels, the transforms cost as much as they save. Training reuses them for the kernel's gradient.
+_MIN_WINOGRAD_CHANNELS = 96
+_MIN_WINOGRAD_TRAINING_CHANNELS = 48
 
 
 def call_with_padded_batch(convolution_fn: Callable[[tf.Tensor], Any], inputs: tf.Tensor) -> Any:
@@ -28,31 +30,6 @@ def call_with_padded_batch(convolution_fn: Callable[[tf.Tensor], Any], inputs: t
     return tf.nest.map_structure(
         lambda output: tf.ensure_shape(output[:batch_size], [inputs.shape[0], *output.shape[1:]]), outputs
     )
-
-
-@tf.custom_gradient
-def convolve_3x3(inputs: tf.Tensor, kernel: tf.Tensor) -> tuple:
-    """A 3x3 SAME convolution whose kernel gradient is matrix products, up to 3 times faster than oneDNN's on AVX2."""
-    width = inputs.shape[2]
-
-    def flatten_with_border(feature_map: tf.Tensor) -> tf.Tensor:
-        # One row and one column of zeros separate the images and their rows, so a spatial shift is a row offset.
-        return tf.reshape(tf.pad(feature_map, [[0, 0], [0, 1], [0, 1], [0, 0]]), [-1, feature_map.shape[-1]])
-
-    def compute_gradients(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        input_gradients = tf.raw_ops.Conv2DBackpropInput(
-            input_sizes=tf.shape(inputs), filter=kernel, out_backprop=upstream, strides=[1] * 4, padding="SAME"
-        )
-        upstream_rows = flatten_with_border(tf.ensure_shape(upstream, [*inputs.shape[:3], kernel.shape[-1]]))
-        row_count = tf.shape(upstream_rows)[0]
-        input_rows = tf.pad(flatten_with_border(inputs), [[width + 2, width + 2], [0, 0]])
-        offsets = [row * (width + 1) + column for row in range(3) for column in range(3)]
-        products = [
-            tf.matmul(input_rows[offset : offset + row_count], upstream_rows, transpose_a=True) for offset in offsets
-        ]
-        return input_gradients, tf.reshape(tf.concat(products, 0), kernel.shape)
-
-    return tf.nn.conv2d(inputs, kernel, 1, "SAME"), compute_gradients
 
 
 class ConvNorm(keras.layers.Layer):
@@ -95,6 +72,8 @@ class ConvNorm(keras.layers.Layer):
             scale = self.gamma * tf.math.rsqrt(self.moving_variance + EPSILON)
             kernel = tf.cast(self.kernel, scale.dtype) * (scale if self.width else scale[:, None])
             offset = tf.cast(self.beta + (bias - self.moving_mean) * scale, feature_map.dtype)
+            if self._can_use_winograd(feature_map, _MIN_WINOGRAD_CHANNELS):
+                return winograd.convolve_3x3(feature_map, kernel) + offset
             return call_with_padded_batch(
                 lambda inputs: tf.nn.bias_add(self._convolve(inputs, kernel), offset), feature_map
             )
@@ -112,13 +91,14 @@ class ConvNorm(keras.layers.Layer):
         return normalized
 
     def _convolve_for_training(self, inputs: tf.Tensor) -> tf.Tensor:
-        is_wide_3x3 = (
-            self.width and self.kernel_size == 3 and self.stride == 1 and inputs.shape[-1] >= _MIN_PRODUCT_CHANNELS
-        )
-        is_cpu_float32 = inputs.dtype == tf.float32 and tiles.get_profile() is tiles.CPU
-        if is_wide_3x3 and is_cpu_float32 and None not in inputs.shape[1:]:
-            return convolve_3x3(inputs, tf.convert_to_tensor(self.kernel))
+        if self._can_use_winograd(inputs, _MIN_WINOGRAD_TRAINING_CHANNELS):
+            return winograd.convolve_3x3(inputs, tf.convert_to_tensor(self.kernel))
         return self._convolve(inputs, self.kernel)
+
+    def _can_use_winograd(self, inputs: tf.Tensor, min_channel_count: int) -> bool:
+        is_3x3 = self.width is not None and self.kernel_size == 3 and self.stride == 1
+        is_cpu_float32 = inputs.dtype == tf.float32 and tiles.get_profile() is tiles.CPU
+        return is_3x3 and is_cpu_float32 and None not in inputs.shape[1:] and inputs.shape[-1] >= min_channel_count
 
     def _convolve(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         convolution_fn = tf.nn.conv2d if self.width else tf.nn.depthwise_conv2d

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
+from setfeat_tf.modeling.backbones.shared_blocks import share_block_functions
 from setfeat_tf.modeling.encoder import SetEncoder
 from setfeat_tf.runtime import devices
 
@@ -37,7 +38,7 @@ class Embedder:
         self._views = views
         self._strategy = strategy or tf.distribute.get_strategy()
         self._embed_batch = tf.function(
-            encoder.encode_resized,
+            share_block_functions()(encoder.encode_resized),
             input_signature=None if self._uses_xla else [tf.TensorSpec([None, image_size, image_size, 3], tf.uint8)],
             jit_compile=self._uses_xla,
             autograph=False,

@@ -1,9 +1,12 @@
 """Imports TensorFlow with its fastest CPU kernels, on-demand GPU memory, and no start-up log."""
 
+import contextlib
+import gc
 import os
 import platform
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 _import_lock = threading.Lock()
@@ -20,7 +23,20 @@ def import_tensorflow() -> None:
             # TensorFlow disables oneDNN on AVX2 processors, although it is faster there too.
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
         if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
-            _import_without_log()
+            with _pause_garbage_collection():
+                _import_without_log()
+
+
+@contextlib.contextmanager
+def _pause_garbage_collection() -> Iterator[None]:
+    """Saves a fifth of the time of an import, which creates many objects and little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _import_without_log() -> None:

@@ -6,7 +6,6 @@ import tensorflow as tf
 import setfeat_tf
 from setfeat_tf.config.model import Architecture
 from setfeat_tf.errors import UserError
-from setfeat_tf.modeling.convolution import convolve_3x3
 from setfeat_tf.modeling.encoder import SetEncoder, clone_encoder
 from tests.helpers.fixtures import ROOT, create_image
 from tests.helpers.networks import create_two_stage_network
@@ -152,20 +151,3 @@ def test_float32_layers_stay_in_float32():
     network = keras.Model(inputs, keras.layers.Conv2D(4, 3, name="pinned", dtype="float32")(features))
     clone = clone_encoder(clone_encoder(SetEncoder(network), "float32"), "mixed_bfloat16").backbone.network
     assert [clone.get_layer(name).compute_dtype for name in ("mixed", "pinned")] == ["bfloat16", "float32"]
-
-
-@pytest.mark.parametrize("batch_size", [3, None])
-def test_matrix_product_kernel_gradient_matches_autodiff(batch_size):
-    rng = np.random.default_rng(0)
-    arguments = [tf.constant(rng.normal(size=shape), tf.float32) for shape in ((3, 5, 7, 4), (3, 3, 4, 6))]
-
-    def compute_gradients(convolution_fn):
-        @tf.function(input_signature=[tf.TensorSpec([batch_size, 5, 7, 4]), tf.TensorSpec([3, 3, 4, 6])])
-        def differentiate(inputs, kernel):
-            return tf.gradients(tf.sin(convolution_fn(inputs, kernel)), [inputs, kernel])
-
-        return differentiate(*arguments)
-
-    expected_gradients = compute_gradients(lambda inputs, kernel: tf.nn.conv2d(inputs, kernel, 1, "SAME"))
-    for actual, expected in zip(compute_gradients(convolve_3x3), expected_gradients):
-        np.testing.assert_allclose(actual, expected, atol=1e-4)

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from setfeat_tf.modeling.backbones.backbone import TextSource
+from setfeat_tf.modeling.backbones.shared_blocks import apply_block
 from setfeat_tf.modeling.backbones.transformer_layers import AttentionPooling, TransformerArchitecture
 from setfeat_tf.modeling.backbones.vision_transformer import GlobalOutput, VisionTransformer
 from setfeat_tf.modeling.preprocessing import Preprocessing
@@ -41,7 +42,7 @@ class SiglipBackbone(VisionTransformer):
         self.pooling.trainable = self.trainable
 
     def compute_global_output(self, tokens: tf.Tensor) -> GlobalOutput:
-        return GlobalOutput(*self.pooling(self.final_norm(self.blocks[-1](tokens))))
+        return GlobalOutput(*self.pooling(self.final_norm(apply_block(self.blocks[-1], tokens))))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "text_source": list(self.text_source or ())}

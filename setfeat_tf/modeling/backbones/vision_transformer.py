@@ -10,6 +10,7 @@ import tensorflow as tf
 from setfeat_tf.errors import UserError
 from setfeat_tf.modeling.backbones.backbone import Backbone, BackboneOutput, VectorSpec
 from setfeat_tf.modeling.backbones.pooling_mappers import PoolingMappers
+from setfeat_tf.modeling.backbones.shared_blocks import apply_block
 from setfeat_tf.modeling.backbones.transformer_layers import (
     PatchEmbedding,
     TokenNormalization,
@@ -125,7 +126,7 @@ class VisionTransformer(Backbone):
         """Returns the embedding and the output of every block but the last, so that the index is the block number."""
         hidden_states = [self.embedding(images)]
         for block in self.blocks[:-1]:
-            hidden_states.append(block(hidden_states[-1]))
+            hidden_states.append(apply_block(block, hidden_states[-1]))
         return hidden_states
 
     def _get_grid_shape(self, images: tf.Tensor) -> list[int]:
