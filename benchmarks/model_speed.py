@@ -1,11 +1,10 @@
-"""Times a named model against Hugging Face transformers in alternation, and prints the medians.
+"""Times the named models against Hugging Face transformers in alternation, and prints the medians.
 
     python -m venv .venv-torch && .venv-torch/bin/pip install torch transformers pillow
     python -m benchmarks.model_speed --torch_python=.venv-torch/bin/python
-    python -m benchmarks.model_speed --torch_python=.venv-torch/bin/python \\
-        --model=siglip2-dinov2-fast --peer=siglip2-base
 
-transformers runs the networks of `peer` at 224 pixels. The embedding cache is off. Run nothing else meanwhile.
+transformers runs the same networks at 224 pixels; against `siglip2-dinov2-fast`, it runs only SigLIP 2. The embedding
+cache is off. Run nothing else meanwhile.
 """
 
 import dataclasses
@@ -34,20 +33,21 @@ _BASELINE_SCRIPT = str(Path(__file__).with_name("transformers_peer.py"))
 _BASELINE_BATCH_SIZES = (4, 16)  # The faster one is the baseline.
 _BATCH_IMAGE_COUNT = 16
 _SINGLE_IMAGE_COUNT = 4
-_STARTUP_ROUND_COUNT = 3
+_PEERS = {"siglip2-dinov2-fast": "siglip2-base"}
+_PEER_STYLES = ("float32", "bfloat16", "compiled")
 
 
 @dataclasses.dataclass(frozen=True)
 class SpeedConfig(Settings):
     """The settings of the benchmark."""
 
-    model: str = define_setting(DEFAULT_MODEL, "The model to time.", choices=HUB_MODEL_NAMES)
-    peer: str | None = define_setting(
-        None, "The model whose networks transformers runs. Default: `model`.", choices=HUB_MODEL_NAMES
+    models: tuple[str, ...] = define_setting(HUB_MODEL_NAMES, "The models whose embedding is timed.")
+    peer_style: str = define_setting(
+        "float32", "The dtype in transformers, or float32 under torch.compile.", choices=_PEER_STYLES
     )
-    peer_dtype: str = define_setting("float32", "The dtype in transformers.", choices=("float32", "bfloat16"))
     torch_python: str = define_setting(sys.executable, "An interpreter that has torch and transformers.")
-    rounds: int = define_setting(5, "The number of timings of each embedding task.", min_value=1)
+    rounds: int = define_setting(3, "The number of timings of each task.", min_value=1)
+    startup: bool = define_setting(True, "Also time the first prediction of the default model.")
 
 
 def measure_medians(timers: Mapping[str, Callable[[], float]], round_count: int) -> dict[str, float]:
@@ -57,13 +57,12 @@ def measure_medians(timers: Mapping[str, Callable[[], float]], round_count: int)
 
 
 def time_embedding(model: setfeat_tf.Model, image_count: int, batch_size: int) -> float:
-    """Returns the milliseconds per image that the product's embedder takes."""
+    """Returns the milliseconds per image that `Model.embed` takes."""
     size = model.encoder.image_size
     pixels = np.random.default_rng(0).integers(0, 256, (image_count, size, size, 3), np.uint8)
-    embedder = model.embedder
     start_time = time.perf_counter()
     for start in range(0, image_count, batch_size):
-        embedder(pixels[start : start + batch_size])
+        model.embed(pixels[start : start + batch_size])
     return 1000 * (time.perf_counter() - start_time) / image_count
 
 
@@ -96,7 +95,9 @@ def measure_embedding(
     return measure_medians(timers, round_count)
 
 
-def measure_startup(model: setfeat_tf.Model, baseline_command: Sequence[str], directory: Path) -> dict[str, float]:
+def measure_startup(
+    model: setfeat_tf.Model, baseline_command: Sequence[str], directory: Path, round_count: int
+) -> dict[str, float]:
     """Returns the median seconds to the first prediction from a saved gallery of five classes."""
     images = np.random.default_rng(0).integers(0, 256, (6, 480, 640, 3), np.uint8)
     query_path = str(directory / "query.jpg")
@@ -109,31 +110,41 @@ def measure_startup(model: setfeat_tf.Model, baseline_command: Sequence[str], di
         "transformers": [*baseline_command, f"{directory}/prototypes.npy", query_path],
     }
     timers = {name: functools.partial(time_first_result, command) for name, command in commands.items()}
-    return measure_medians(timers, _STARTUP_ROUND_COUNT)
+    return measure_medians(timers, round_count)
 
 
-def format_row(task: str, medians: Mapping[str, float]) -> list[str]:
+def format_cells(medians: Mapping[str, float], decimal_count: int = 0) -> list[str]:
     """Compares the first of `medians` with the fastest of the others."""
     median, *baselines = medians.values()
-    return [task, f"{min(baselines):.1f}", f"{median:.1f} ({min(baselines) / median:.2f}x)"]
+    return [f"{median:.{decimal_count}f}", f"{min(baselines):.{decimal_count}f}", f"{min(baselines) / median:.2f}x"]
+
+
+def create_peer_command(config: SpeedConfig, model_name: str, task: str) -> list[str]:
+    """Returns the command that runs `task` of the baseline script on the peer networks of `model_name`."""
+    directories = fetch_checkpoints(MODEL_PRESETS[_PEERS.get(model_name, model_name)].checkpoints)
+    return [config.torch_python, _BASELINE_SCRIPT, task, config.peer_style, *map(str, directories)]
+
+
+def measure_model(config: SpeedConfig, model_name: str) -> list[str]:
+    """Returns the row of one model."""
+    model = setfeat_tf.load(model_name)
+    command = create_peer_command(config, model_name, "embed")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+        medians = [measure_embedding(model, worker, is_batched, config.rounds) for is_batched in (False, True)]
+    return [model_name, *format_cells(medians[0]), *format_cells(medians[1])]
 
 
 def main(config: SpeedConfig) -> None:
-    """Prints the table."""
+    """Prints the tables."""
     os.environ[LIMIT_VARIABLE] = "0"
-    model = setfeat_tf.load(config.model)
-    peer_directories = fetch_checkpoints(MODEL_PRESETS[config.peer or config.model].checkpoints)
-    peer_arguments = [config.peer_dtype, *map(str, peer_directories)]
-    worker_command = [config.torch_python, _BASELINE_SCRIPT, "embed", *peer_arguments]
-    with subprocess.Popen(worker_command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
-        rows = [
-            format_row("One image, ms", measure_embedding(model, worker, False, config.rounds)),
-            format_row("A batch, ms an image", measure_embedding(model, worker, True, config.rounds)),
-        ]
-    with tempfile.TemporaryDirectory() as directory:
-        baseline_command = [config.torch_python, _BASELINE_SCRIPT, "predict", *peer_arguments]
-        rows.append(format_row("First prediction, s", measure_startup(model, baseline_command, Path(directory))))
-    print(format_markdown_table(("Time", "transformers", config.model), rows))
+    headings = ("ms an image", "One image", "transformers", "Speedup", "A batch", "transformers", "Speedup")
+    print(format_markdown_table(headings, [measure_model(config, name) for name in config.models]), flush=True)
+    if config.startup:
+        command = create_peer_command(config, DEFAULT_MODEL, "predict")
+        with tempfile.TemporaryDirectory() as directory:
+            medians = measure_startup(setfeat_tf.load(), command, Path(directory), config.rounds)
+        row = ["First prediction", *format_cells(medians, 1)]
+        print("", format_markdown_table(("Seconds", DEFAULT_MODEL, "transformers", "Speedup"), [row]), sep="\n")
 
 
 if __name__ == "__main__":

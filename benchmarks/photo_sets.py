@@ -48,7 +48,7 @@ class PhotoSetsConfig(Settings):
     """The settings of the benchmark."""
 
     data_dir: Path = define_setting(Path("data"), "Holds the directories that docs/accuracy.md lists.")
-    model: str = define_setting(DEFAULT_MODEL, "The model. The peers need both of the default model's networks.")
+    model: str = define_setting(DEFAULT_MODEL, "The model. The peers are measured only with the default one.")
     tables: tuple[str, ...] = define_setting(
         ("accuracy", "names", "unlabeled", "calibration", "audit"), "The tables to print."
     )
@@ -75,7 +75,7 @@ class Benchmark:
         for shots in (1, 5):
             accuracies = self._compute_accuracies(Task(shots), score_product)
             yield self._format_row(f"{shots}-shot: {self._config.model}", accuracies)
-            for name, score_peer in peers.items() if self._config.model.startswith(DEFAULT_MODEL) else ():
+            for name, score_peer in peers.items() if self._config.model == DEFAULT_MODEL else ():
                 peer_accuracies = self._compute_accuracies(Task(shots), score_peer)
                 yield self._format_row(f"{shots}-shot: {name}", peer_accuracies)
                 yield self._format_row("Gain over it", accuracies - peer_accuracies, is_gain=True)

@@ -1,7 +1,7 @@
 """The transformers baseline of model_speed.py. It needs torch, transformers and Pillow.
 
-`embed DTYPE CHECKPOINT...` is a timing worker. `predict DTYPE CHECKPOINT... PROTOTYPES IMAGE` classifies one image by
-its nearest class prototype.
+`embed STYLE CHECKPOINT...` is a timing worker. `predict STYLE CHECKPOINT... PROTOTYPES IMAGE` classifies one image by
+its nearest class prototype. STYLE is a dtype, or `compiled` for float32 with each block under torch.compile.
 """
 
 import sys
@@ -23,10 +23,13 @@ _NETWORKS = {
 class Network:
     """The image network in a checkpoint directory. A call maps uint8 `[B, H, W, 3]` to global vectors."""
 
-    def __init__(self, directory: str, dtype: str) -> None:
+    def __init__(self, directory: str, style: str) -> None:
         class_name, self._mean, self._std = _NETWORKS[transformers.AutoConfig.from_pretrained(directory).model_type]
-        model = getattr(transformers, class_name).from_pretrained(directory, dtype=dtype)
+        model = getattr(transformers, class_name).from_pretrained(directory, dtype=style.replace("compiled", "float32"))
         self._model = model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        for module in model.modules() if style == "compiled" else ():
+            if isinstance(module, transformers.GradientCheckpointingLayer):
+                module.compile(dynamic=False)
 
     @torch.inference_mode()
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -56,11 +59,11 @@ def predict_image(networks: list[Network], prototypes_path: str, image_path: str
 
 
 def main() -> None:
-    task, dtype, *paths = sys.argv[1:]
+    task, style, *paths = sys.argv[1:]
     if task == "embed":
-        run_worker([Network(directory, dtype) for directory in paths])
+        run_worker([Network(directory, style) for directory in paths])
     else:
-        predict_image([Network(directory, dtype) for directory in paths[:-2]], *paths[-2:])
+        predict_image([Network(directory, style) for directory in paths[:-2]], *paths[-2:])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """A 3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), which needs a quarter of the multiplications.
 
-With B, G and A the transforms below, each 6x6 tile d of the input gives the 4x4 output tile A [(G g G^T) * (B d B^T)] A^T
-for a kernel g. Summed over the channels, the elementwise product is one matrix product for each of the 36 positions.
+With B, G and A the transforms below, a 6x6 input tile d and a kernel g give the 4x4 output tile
+A [(G g G^T) * (B d B^T)] A^T. Summed over the channels, the elementwise product is one matrix product for each of the
+36 positions.
 """
 
 import math

@@ -62,8 +62,10 @@ class EmbeddingModel:
         Raises:
             UserError: If any image is unreadable.
         """
-        queries = image_embedding.decode_queries(self.embedder, iterate_images(images), self.stored.resize_specs[0])
-        results = self.embed_decoded_images(image_embedding.require_readable(queries))
+        embedder = self.embedder
+        queries = image_embedding.decode_queries(embedder, iterate_images(images), self.stored.resize_specs[0])
+        batches = image_embedding.embed_batches(embedder, image_embedding.require_readable(queries))
+        results = itertools.chain.from_iterable(batches)
         sets = [image.sets[0] for image in image_embedding.require_readable(results)]
         return np.array(sets, np.float32).reshape(-1, *self.encoder.set_shape)
 

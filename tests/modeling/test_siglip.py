@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from PIL import Image
 
 from setfeat_tf.artifacts.named_models import load_model
 from setfeat_tf.errors import CorruptFileError, UserError
@@ -32,6 +33,20 @@ def model(directory):
 
 def test_image_tower_matches_transformers(model):
     assert_matches_transformers(model.encoder.backbone, record_siglip, "tiny", 1e-4)
+
+
+def test_smaller_image_size_selects_the_nearest_positions(directory):
+    architecture = create_backbone(directory).architecture
+    assert not architecture.selects_positions
+    grid_size = architecture.position_grid_size
+    smaller_grid_size = grid_size - 2
+    backbone = create_backbone(directory, image_size=smaller_grid_size * architecture.patch_size)
+    embedding = type(backbone).from_config(backbone.get_config()).embedding
+    embedding.positions.assign(np.arange(grid_size**2)[:, None].repeat(SIGLIP_WIDTH, 1))
+    tokens = embedding(np.zeros((1, *[backbone.preprocessing.image_size] * 2, 3), np.float32))
+    index_grid = Image.fromarray(np.arange(grid_size**2, dtype=np.uint8).reshape(grid_size, grid_size))
+    expected_indices = index_grid.resize((smaller_grid_size, smaller_grid_size), Image.Resampling.NEAREST)
+    np.testing.assert_array_equal(tokens[0, :, 0], np.ravel(expected_indices))
 
 
 def test_text_tower_matches_transformers_across_passes(model, directory, monkeypatch):

@@ -1,5 +1,6 @@
 """Builds SigLIP's image tower from a checkpoint, and describes its text tower."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -58,6 +59,8 @@ def load_siglip(checkpoint: Checkpoint, dtype: Any, preprocessing_overrides: dic
     checkpoint.check_block_count("encoder.layers", architecture.block_count)
     default = Preprocessing(config["image_size"], _PIXEL_CENTER, _PIXEL_CENTER, resize_size=config["image_size"])
     preprocessing = read_preprocessing(checkpoint.directory, default, preprocessing_overrides)
+    # SigLIP is trained on one grid. On a smaller one, it reads its own positions better than mixtures of them.
+    architecture = dataclasses.replace(architecture, selects_positions=preprocessing.image_size < config["image_size"])
     backbone = SiglipBackbone(architecture, preprocessing, _find_text_source(checkpoint), dtype=dtype)
     checkpoint.load_weights(
         [

@@ -24,6 +24,7 @@ class TransformerArchitecture:
         epsilon: The epsilon of every layer normalization.
         activation: The MLP's activation, a key of `ACTIVATIONS`.
         has_layer_scale: Whether each residual branch is multiplied by a learned vector.
+        selects_positions: Whether a patch of another grid takes the nearest stored position, with no interpolation.
     """
 
     width: int
@@ -35,6 +36,7 @@ class TransformerArchitecture:
     epsilon: float
     activation: str = "gelu"
     has_layer_scale: bool = True
+    selects_positions: bool = False
 
 
 class TokenNormalization(keras.layers.LayerNormalization):
@@ -94,8 +96,14 @@ class PatchEmbedding(keras.layers.Layer):
 
     def _resize_positions(self, row_count: int, column_count: int) -> tf.Tensor:
         grid_size = self.architecture.position_grid_size
-        table = tf.reshape(self.positions[-(grid_size**2) :], [1, grid_size, grid_size, -1])
-        return tf.reshape(resize_bicubic(table, row_count, column_count), [-1, self.architecture.width])
+        table = self.positions[-(grid_size**2) :]
+        if self.architecture.selects_positions:
+            rows, columns = (
+                (2 * np.arange(count) + 1) * grid_size // (2 * count) for count in (row_count, column_count)
+            )
+            return tf.gather(table, (rows[:, None] * grid_size + columns).ravel().astype(np.int32))
+        grid = tf.reshape(table, [1, grid_size, grid_size, -1])
+        return tf.reshape(resize_bicubic(grid, row_count, column_count), [-1, self.architecture.width])
 
 
 class _AttentionLayer(keras.layers.Layer):
