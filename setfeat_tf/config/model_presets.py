@@ -89,7 +89,7 @@ _SIGLIP2_BASE = HubCheckpoint(
 
 MODEL_PRESETS = {
     DEFAULT_MODEL: ModelPreset("547a8992ed2c086a", checkpoints=(_DINOV2_SMALL, _SIGLIP2_BASE)),
-    "siglip2-dinov2-fast": ModelPreset("71ed326403aa41a2", checkpoints=(_DINOV2_SMALL, _SIGLIP2_BASE), image_size=160),
+    "siglip2-dinov2-fast": ModelPreset("00610b0294d2338b", checkpoints=(_DINOV2_SMALL, _SIGLIP2_BASE), image_size=144),
     "siglip2-base": ModelPreset("4184b70bd3f5e762", checkpoints=(_SIGLIP2_BASE,)),
     LIGHT_MODEL: ModelPreset("c5482b6dba0ce84b", "648c9bebfa2862d0", checkpoints=(_DINOV2_SMALL,)),
     "dinov2-small-fast": ModelPreset(

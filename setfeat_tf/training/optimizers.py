@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from setfeat_tf.runtime import devices
 
 _UPDATE_RMS = 0.2  # About that of Adam's updates, so that one learning rate and one weight decay suit both.
 _SGD_MOMENTUM = 0.9
@@ -66,11 +69,26 @@ class Muon(keras.optimizers.Muon):
             groups[tuple(matrices.shape[1:])].append((variable, matrices))
         for shape, members in groups.items():
             stacked = tf.concat([matrices for _, matrices in members], 0)
-            updates = self.zeropower_via_newtonschulz5(stacked, self.ns_steps)
+            updates = self._orthogonalize(stacked)
             updates *= learning_rate * _UPDATE_RMS * math.sqrt(max(shape))
             counts = [matrices.shape[0] for _, matrices in members]
             for (variable, _), update in zip(members, tf.split(updates, counts)):
                 variable.assign_sub(_reshape_from_matrices(update, variable.shape))
+
+    def _orthogonalize(self, matrices: tf.Tensor) -> tf.Tensor:
+        """Computes Keras's Newton-Schulz iteration; for tall `matrices`, on their small Gram matrices."""
+        _, row_count, column_count = matrices.shape
+        # A GPU's TensorFloat-32 products can give a Gram matrix negative eigenvalues, on which the iteration diverges.
+        if row_count < 2 * column_count or devices.has_gpu():
+            return self.zeropower_via_newtonschulz5(matrices, self.ns_steps)
+        matrices /= tf.norm(matrices, axis=[1, 2], keepdims=True) + 1e-7
+        gram = tf.matmul(matrices, matrices, transpose_a=True)
+        factors = []
+        for _ in range(self.ns_steps):
+            if factors:
+                gram = factors[-1] @ gram @ factors[-1]
+            factors.append(self.muon_a * tf.eye(column_count) + self.muon_b * gram + self.muon_c * (gram @ gram))
+        return matrices @ functools.reduce(tf.matmul, factors)
 
     def _should_use_adamw(self, variable: keras.Variable) -> bool:
         # Overrides a private Keras method, which `build` calls. The tests of both kinds of update check it.
