@@ -7,6 +7,7 @@ from setfeat_tf.runtime.tensorflow_import import import_tensorflow
 from tests.helpers import fixtures
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["SETFEAT_PREDICTION_PRECISION"] = "float32"  # The tolerances are then the same on every processor.
 # The tests compile many steps and run each a few times, so compile time dominates.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 import_tensorflow()

@@ -47,7 +47,7 @@ class CachedEmbedder:
         self._set_shape = model.encoder.set_shape
         self.batch_size = self._embedder.batch_size
         self.store = EmbeddingStore(is_enabled=not model.has_custom_code)
-        self._key_prefix = _describe_computation(model) if self.store.is_enabled else ""
+        self._key_prefix = _describe_computation(model, self._embedder) if self.store.is_enabled else ""
 
     def __call__(self, views: Sequence[np.ndarray | CachedView] | np.ndarray) -> np.ndarray:
         """Returns the float32 sets `[len(views), M, D]` of resized images of one size."""
@@ -73,12 +73,12 @@ class CachedEmbedder:
         return CachedView(pixel_digest, np.frombuffer(value, np.float32).reshape(self._set_shape))
 
 
-def _describe_computation(model: StoredModel) -> str:
+def _describe_computation(model: StoredModel, embedder: Embedder) -> str:
     # The fingerprint is computed once, but a user can train `model.encoder` later. A sample of its weights shows that.
     weight_sample = hashlib.sha256()
     for weight in model.encoder.weights:
         values = np.asarray(tf.convert_to_tensor(weight.value)).ravel()  # On a CPU, this copies nothing.
         weight_sample.update(values[:: len(values) // _SAMPLED_VALUE_COUNT + 1].tobytes())
     device = ("GPU", tf.config.experimental.tensor_float_32_execution_enabled()) if devices.has_gpu() else "CPU"
-    precision = model.encoder.dtype_policy.name
+    precision = "bfloat16 blocks" if embedder.allow_bfloat16 else model.encoder.dtype_policy.name
     return repr(("set", model.fingerprint, weight_sample.hexdigest(), precision, device, tf.__version__))

@@ -23,22 +23,28 @@ class Embedder:
         strategy: The strategy that `encoder` was built under, if any. All its workers must make the same calls.
         views: `centre` for the center crop, `flip` for its mirror image too, or `crops` for five crops of both.
             An image's set is the mean over its views.
+        allow_bfloat16: Whether the blocks of a float32 transformer compute in bfloat16. It is also an attribute.
 
     Attributes:
         batch_size: The maximum number of images that a replica embeds at once.
     """
 
     def __init__(
-        self, encoder: SetEncoder, strategy: tf.distribute.Strategy | None = None, views: str = "centre"
+        self,
+        encoder: SetEncoder,
+        strategy: tf.distribute.Strategy | None = None,
+        views: str = "centre",
+        allow_bfloat16: bool = False,
     ) -> None:
         image_size = encoder.image_size
         self._uses_xla = devices.has_gpu()
         self.batch_size = max(1, (_GPU_BATCH_PIXELS if self._uses_xla else _CPU_BATCH_PIXELS) // image_size**2)
+        self.allow_bfloat16 = allow_bfloat16
         self._encoder = encoder
         self._views = views
         self._strategy = strategy or tf.distribute.get_strategy()
         self._embed_batch = tf.function(
-            share_block_functions()(encoder.encode_resized),
+            share_block_functions(encoder.encode_resized, encoder, allow_bfloat16),
             input_signature=None if self._uses_xla else [tf.TensorSpec([None, image_size, image_size, 3], tf.uint8)],
             jit_compile=self._uses_xla,
             autograph=False,

@@ -42,7 +42,7 @@ class EmbeddingModel:
         self.encoder = self.stored.encoder
         self.card = self.stored.card
         self.source = _get_model_source(encoder)
-        self._embedder = Embedder(self.encoder)
+        self._embedder = Embedder(self.encoder, allow_bfloat16=devices.can_predict_in_bfloat16())
 
     @property
     def embedder(self) -> CachedEmbedder:

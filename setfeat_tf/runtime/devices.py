@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from setfeat_tf.errors import UserError
 
+PRECISION_VARIABLE = "SETFEAT_PREDICTION_PRECISION"
 _ROOT_DIRECTORY = Path("/")
 _MAX_COMPILED_CAPABILITY = 9  # TensorFlow 2.22 has kernels up to Hopper. The wheel's build information omits this.
 _GPU_EXTRA_MESSAGE = (
@@ -117,6 +118,18 @@ def resolve_precision(precision: str) -> str:
     cpu_info = Path("/proc/cpuinfo")
     has_bfloat16 = cpu_info.exists() and "avx512_bf16" in cpu_info.read_text()
     return "mixed_bfloat16" if has_bfloat16 and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "0" else "float32"
+
+
+def can_predict_in_bfloat16() -> bool:
+    """Returns whether the device has bfloat16 arithmetic, and `SETFEAT_PREDICTION_PRECISION` is not `float32`.
+
+    Raises:
+        UserError: If that variable is neither `auto` nor `float32`.
+    """
+    precision = os.environ.get(PRECISION_VARIABLE) or "auto"
+    if precision not in ("auto", "float32"):
+        raise UserError(f"{PRECISION_VARIABLE} must be auto or float32. Received: {PRECISION_VARIABLE}={precision}")
+    return resolve_precision(precision) == "mixed_bfloat16"
 
 
 def disable_tensor_float_32() -> None:

@@ -47,6 +47,11 @@ def test_siglip_towers_match_transformers(model):
     np.testing.assert_allclose(model.stored.embed_texts(record_siglip.TEXTS), reference["siglip2-base_text"], atol=1e-4)
 
 
+def test_compiled_embedding_matches_the_layers(model):
+    pixels = np.array(draw_shape("circle", "red").resize((224, 224)))[None]
+    np.testing.assert_allclose(model.embed(pixels), model.encoder(pixels), atol=1e-4)
+
+
 def test_names_alone_classify_and_saved_gallery_needs_no_text_tower(model, tmp_path, monkeypatch):
     model.enroll(classes=SHAPE_NAMES).save(tmp_path / "gallery.npz")
     monkeypatch.delattr(text_tower, "embed_texts")
