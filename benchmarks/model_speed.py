@@ -30,9 +30,7 @@ from setfeat_tf.runtime.embedding_store import LIMIT_VARIABLE
 from setfeat_tf.runtime.text import format_markdown_table
 
 _BASELINE_SCRIPT = str(Path(__file__).with_name("transformers_peer.py"))
-_BASELINE_BATCH_SIZES = (4, 16)  # The faster one is the baseline.
-_BATCH_IMAGE_COUNT = 16
-_SINGLE_IMAGE_COUNT = 4
+_MIN_IMAGE_COUNT = 2  # Short timings alternate quickly, so a change in the machine's speed affects both sides.
 _PEERS = {"siglip2-dinov2-fast": "siglip2-base"}
 _PEER_STYLES = ("float32", "bfloat16", "compiled")
 
@@ -46,7 +44,8 @@ class SpeedConfig(Settings):
         "float32", "The dtype in transformers, or float32 under torch.compile.", choices=_PEER_STYLES
     )
     torch_python: str = define_setting(sys.executable, "An interpreter that has torch and transformers.")
-    rounds: int = define_setting(3, "The number of timings of each task.", min_value=1)
+    rounds: int = define_setting(5, "The number of timings of each task.", min_value=1)
+    batch_size: int = define_setting(8, "The number of images in a call of either side.", min_value=2)
     startup: bool = define_setting(True, "Also time the first prediction of the default model.")
 
 
@@ -83,15 +82,14 @@ def time_first_result(command: Sequence[str]) -> float:
 
 
 def measure_embedding(
-    model: setfeat_tf.Model, worker: subprocess.Popen, is_batched: bool, round_count: int
+    model: setfeat_tf.Model, worker: subprocess.Popen, batch_size: int, round_count: int
 ) -> dict[str, float]:
-    """Returns the median milliseconds per image of `model` and of each batch size of transformers."""
-    image_count = _BATCH_IMAGE_COUNT if is_batched else _SINGLE_IMAGE_COUNT
-    timers = {model.source: functools.partial(time_embedding, model, image_count, image_count if is_batched else 1)}
-    for batch_size in _BASELINE_BATCH_SIZES if is_batched else (1,):
-        timers[f"transformers, {batch_size}"] = functools.partial(
-            time_baseline_embedding, worker, image_count, batch_size
-        )
+    """Returns the median milliseconds per image of `model` and of transformers."""
+    image_count = max(batch_size, _MIN_IMAGE_COUNT)
+    timers = {
+        model.source: functools.partial(time_embedding, model, image_count, batch_size),
+        "transformers": functools.partial(time_baseline_embedding, worker, image_count, batch_size),
+    }
     return measure_medians(timers, round_count)
 
 
@@ -114,9 +112,9 @@ def measure_startup(
 
 
 def format_cells(medians: Mapping[str, float], decimal_count: int = 0) -> list[str]:
-    """Compares the first of `medians` with the fastest of the others."""
-    median, *baselines = medians.values()
-    return [f"{median:.{decimal_count}f}", f"{min(baselines):.{decimal_count}f}", f"{min(baselines) / median:.2f}x"]
+    """Returns the product's time, the baseline's, and the speedup."""
+    median, baseline = medians.values()
+    return [f"{median:.{decimal_count}f}", f"{baseline:.{decimal_count}f}", f"{baseline / median:.2f}x"]
 
 
 def create_peer_command(config: SpeedConfig, model_name: str, task: str) -> list[str]:
@@ -130,7 +128,7 @@ def measure_model(config: SpeedConfig, model_name: str) -> list[str]:
     model = setfeat_tf.load(model_name)
     command = create_peer_command(config, model_name, "embed")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
-        medians = [measure_embedding(model, worker, is_batched, config.rounds) for is_batched in (False, True)]
+        medians = [measure_embedding(model, worker, size, config.rounds) for size in (1, config.batch_size)]
     return [model_name, *format_cells(medians[0]), *format_cells(medians[1])]
 
 

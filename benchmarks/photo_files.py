@@ -31,7 +31,7 @@ from setfeat_tf.runtime.text import format_markdown_table
 
 _LARGE_SIZE = (4032, 3024)
 _MOSAIC_TILE_SIZE = 504
-_LARGE_FILE_COUNT = 12
+_LARGE_FILE_COUNT = 8
 _ROUND_COUNT = 3
 
 
@@ -42,15 +42,14 @@ class PhotoFilesConfig(Settings):
     photo_dir: Path = define_setting(Path("data/CUB_200_2011/images"), "A directory of different photos.")
     photo_count: int = define_setting(1000, "The number of photos to predict.", min_value=4)
     model: str = define_setting(DEFAULT_MODEL, "The model to time.")
-    cache_dir: Path | None = define_setting(None, "An empty directory for the cache. Default: a temporary one.")
 
 
-def measure_cache(model: setfeat_tf.Model, paths: Sequence[str], directory: Path, cache_directory: Path) -> list[str]:
+def measure_cache(model: setfeat_tf.Model, paths: Sequence[str], directory: Path) -> list[str]:
     """Returns the row of a first and a second `predict` command on `paths`, which must print the same."""
     gallery_path = directory / "gallery.npz"
     model.enroll(paths[:4], [0, 0, 1, 1]).save(gallery_path)
     command = [sys.executable, "-m", "setfeat_tf.predict", f"--gallery={gallery_path}", *paths]
-    environment = {**os.environ, LIMIT_VARIABLE: "", "SETFEAT_CACHE_DIR": str(cache_directory)}
+    environment = {**os.environ, LIMIT_VARIABLE: "", "SETFEAT_CACHE_DIR": str(directory / "cache")}
     outputs = []
     first_seconds, cached_seconds = (
         measure_seconds(lambda: outputs.append(subprocess.check_output(command, env=environment))) for _ in range(2)
@@ -102,7 +101,7 @@ def main(config: PhotoFilesConfig) -> None:
         directory = Path(name)
         rows = [
             *measure_decoding(model, create_mosaic(paths), directory),
-            measure_cache(model, paths, directory, config.cache_dir or directory / "cache"),
+            measure_cache(model, paths, directory),
         ]
     print(format_markdown_table(("Work", "From new files", "Decoded or cached", "Ratio", "Decoding"), rows))
 

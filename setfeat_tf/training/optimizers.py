@@ -83,7 +83,7 @@ class Muon(keras.optimizers.Muon):
             return self.zeropower_via_newtonschulz5(matrices, self.ns_steps)
         matrices /= tf.norm(matrices, axis=[1, 2], keepdims=True) + 1e-7
         gram = tf.matmul(matrices, matrices, transpose_a=True)
-        factors = []
+        factors: list[tf.Tensor] = []
         for _ in range(self.ns_steps):
             if factors:
                 gram = factors[-1] @ gram @ factors[-1]
