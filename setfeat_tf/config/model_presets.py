@@ -100,6 +100,7 @@ MODEL_PRESETS = {
         "a0873d68008d921a", "8f2e32a90bd2a3ae", _WEIGHTS_DIRECTORY / "setfeat4_mini_imagenet.npz"
     ),
     "setfeat4-cub": ModelPreset("832a599bd9a4f0d4", "30ca53de96ac9f50", _WEIGHTS_DIRECTORY / "setfeat4_cub.npz"),
+    "setfeat4-cifar": ModelPreset("c0f9a76cee696ff8", model_file=_WEIGHTS_DIRECTORY / "setfeat4_cifar_fs.npz"),
 }
 HUB_MODEL_NAMES = tuple(name for name, preset in MODEL_PRESETS.items() if preset.checkpoints)
 HUB_CHECKPOINTS = {item.repository: item for preset in MODEL_PRESETS.values() for item in preset.checkpoints}
