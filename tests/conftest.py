@@ -14,6 +14,7 @@ import_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
+from setfeat_tf.modeling import embedder  # noqa: E402
 from setfeat_tf.runtime import devices  # noqa: E402
 
 
@@ -37,6 +38,8 @@ def gpu_code_path(monkeypatch):
     """Runs the GPU's code: on real GPUs under `-m gpu`, and otherwise on logical CPUs with XLA and collectives."""
     if not devices.has_gpu():
         monkeypatch.setattr(devices, "has_gpu", lambda: True)
+        # Batches are padded to this size, which on a CPU would take seconds at every validation.
+        monkeypatch.setattr(embedder, "_GPU_BATCH_PIXELS", 64 * 16**2)
         monkeypatch.setattr(
             devices,
             "create_local_strategy",

@@ -129,7 +129,7 @@ def test_script_shows_progress_without_tensorflow_warnings(tmp_path, monkeypatch
 
 
 def test_run_that_recorded_earlier_fingerprints_resumes(tiny_data, tmp_path):
-    model_path = write_model(tmp_path / "model.npz", layout=(0, 1, 0, 1))
+    model_path = write_model(tmp_path / "model.npz", layout=(1, 1, 0, 0))
     flags = (f"--init_from={model_path}", f"--teacher={model_path}", "--pretrain_epochs=0")
     run_directory = RunDirectory(tmp_path / "run")
     config = parse_train_config(f"--data_dir={tiny_data}", f"--run_dir={run_directory.path}", *flags)

@@ -47,7 +47,7 @@ def test_command_prints_logs_and_exports(tiny_run):
 
 def test_tensorboard_has_training_and_validation_scalars(tiny_run):
     steps = read_logged_steps(tiny_run[0])
-    for tag in ("validation/accuracy", "validation_by_mapper/4a", "mappers/off_diagonal_matches"):
+    for tag in ("validation/accuracy", "validation_by_mapper/2a", "mappers/off_diagonal_matches"):
         assert steps[tag] == [3, 6, 9]
     for name in ("loss", "accuracy", "learning_rate", "images_per_second"):
         assert steps[f"pretrain/{name}"] == [3, 6]
@@ -126,7 +126,7 @@ class StopAtStep(Callback):
 
 
 def test_resume_keeps_episodes_per_step_when_replica_count_changes(moved_run, tiny_data, tmp_path):
-    flags = ("--pretrain_epochs=0", "--episodic_epochs=2")
+    flags = ("--pretrain_epochs=0", "--episodic_epochs=2", "--mappers=1-0-0-0")
     train_tiny_run(tiny_data, tmp_path / "run", *flags, "--replicas=2", callbacks=[StopAtStep(3)])
     assert train_tiny_run(tiny_data, tmp_path / "run", *flags).settings["episodes_per_step"] == 2
     with pytest.raises(UserError, match="`episodes_per_step` must be a multiple of the replica count"):
@@ -135,7 +135,7 @@ def test_resume_keeps_episodes_per_step_when_replica_count_changes(moved_run, ti
 
 @pytest.mark.gpu
 def test_compiled_run_resumes(tiny_data, tmp_path, gpu_code_path):
-    flags = ("--pretrain_epochs=0", "--episodic_epochs=2", "--episodic_optimizer=sgd", "--mappers=0-2-0-0")
+    flags = ("--pretrain_epochs=0", "--episodic_epochs=2", "--episodic_optimizer=sgd", "--mappers=2-0-0-0")
     train_tiny_run(tiny_data, tmp_path / "expected", *flags)
     assert train_tiny_run(tiny_data, tmp_path / "actual", *flags, callbacks=[StopAtStep(3)]).evaluation is None
     train_tiny_run(tiny_data, tmp_path / "actual", *flags)
