@@ -67,7 +67,9 @@ def pair_variables(encoder, stored, prefix):
     ("case", "path"),
     [
         *((case, path) for case in CASES for path in ("cpu", "row_chunks")),
-        *(pytest.param(case, "gpu_xla", marks=pytest.mark.gpu) for case in CASES),
+        pytest.param("conv4_linear", "gpu_xla", marks=[pytest.mark.gpu, pytest.mark.slow]),
+        pytest.param("conv4_convolutional", "gpu_xla", marks=[pytest.mark.gpu, pytest.mark.slow]),
+        pytest.param("resnet12_convolutional", "gpu_xla", marks=pytest.mark.gpu),
         pytest.param("conv4_linear", "gpu_xla_tiles", marks=pytest.mark.gpu),
     ],
 )

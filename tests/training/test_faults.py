@@ -20,6 +20,7 @@ from tests.helpers.steps import assert_relative_error_below
 LONGER_RUN = ["--steps_per_epoch=25", "--average_decay=0.9", "--crop_sizes=16,24", "--image_size=24"]
 # A low SGD rate keeps rounding differences between the two strategies small.
 CLUSTER_RUN = ["--pretrain_optimizer=sgd", "--episodic_optimizer=sgd", "--pretrain_rate=1e-4", "--episodic_rate=1e-5"]
+CLUSTER_RUN += ["--mappers=2-0-0-0"]  # Each worker traces its own steps, so only one stage is built.
 
 
 def start_training(data_directory, run_directory, *flags, **options):
@@ -53,22 +54,13 @@ def uninterrupted_run(tiny_data, tmp_path_factory):
     return train_tiny_run(tiny_data, tmp_path_factory.mktemp("uninterrupted"), *LONGER_RUN).run_dir
 
 
-@pytest.mark.parametrize(
-    "patterns",
-    [
-        pytest.param(["model.npz"], id="once"),
-        pytest.param(
-            [
-                *("run.json", "checkpoints/.pretrain*", ".pretrained.npz*", ".model.npz*"),
-                *("checkpoints/pretrain-*50.npz", "checkpoints/.episodic*", "checkpoints/episodic-*"),
-                *("results.json", "export/.*.partial/variables"),
-            ],
-            id="at_every_write",
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_killed_run_resumes_exactly(patterns, tiny_data, uninterrupted_run, tmp_path):
+@pytest.mark.slow
+def test_run_killed_at_every_write_resumes_exactly(tiny_data, uninterrupted_run, tmp_path):
+    patterns = [
+        *("run.json", "checkpoints/.pretrain*", ".pretrained.npz*", ".model.npz*"),
+        *("checkpoints/pretrain-*50.npz", "checkpoints/.episodic*", "checkpoints/episodic-*"),
+        *("results.json", "export/.*.partial/variables"),
+    ]
     rng = random.Random(0)
     for pattern in patterns:
         process = start_training(tiny_data, tmp_path, *LONGER_RUN)
@@ -82,7 +74,7 @@ def test_killed_run_resumes_exactly(patterns, tiny_data, uninterrupted_run, tmp_
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_signal_saves_a_checkpoint_and_exits(signal_number, tiny_data, uninterrupted_run, tmp_path):
+def test_run_resumes_exactly_after_a_signal_and_a_kill(signal_number, tiny_data, uninterrupted_run, tmp_path):
     process = start_training(tiny_data, tmp_path, *LONGER_RUN)
     wait_for_file(tmp_path, "model.npz", process)
     time.sleep(0.3)
@@ -91,6 +83,10 @@ def test_signal_saves_a_checkpoint_and_exits(signal_number, tiny_data, uninterru
     assert completed.returncode == 128 + signal_number
     step = int(completed.stderr.split("Stopped and saved at pretrain step ")[1].split(";")[0])
     assert (tmp_path / "checkpoints" / f"pretrain-{step:09d}.npz").exists()
+    process = start_training(tiny_data, tmp_path, *LONGER_RUN)
+    wait_for_file(tmp_path, "pretrained.npz", process)
+    process.kill()
+    process.communicate()
     train_tiny_run(tiny_data, tmp_path, *LONGER_RUN)
     assert_same_outcome(tmp_path, uninterrupted_run)
 

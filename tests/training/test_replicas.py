@@ -11,20 +11,24 @@ from tests.helpers.steps import PIXELS, SGD_SETTINGS, StepRunner, assert_relativ
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"),
-    [("float32", 1e-4), ("mixed_bfloat16", 0.05), pytest.param("mixed_float16", 0.02, marks=pytest.mark.slow)],
+    ("precision", "replica_counts", "tolerance"),
+    [
+        ("float32", (1, 4), 1e-4),
+        pytest.param("float32", (1, 2), 1e-4, marks=pytest.mark.slow),
+        ("mixed_bfloat16", (1, 2), 0.05),
+        pytest.param("mixed_float16", (1, 2), 0.02, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("phase_name", ["pretrain", "episodic"])
-def test_update_is_independent_of_replica_count(phase_name, precision, tolerance):
+def test_update_is_independent_of_replica_count(phase_name, precision, replica_counts, tolerance):
     outcomes = []
-    for replica_count in (1, 2, 4) if precision == "float32" else (1, 2):
+    for replica_count in replica_counts:
         runner = StepRunner(phase_name, replica_count, **SGD_SETTINGS, freeze_statistics=True, precision=precision)
         # One step from equal weights: after it, rounding can change which value a maximum selects.
         loss = runner.train(1)
         outcomes.append((loss, runner.get_update(), runner.get_update(runner.train_step.averaged_encoder)))
-    for outcome in outcomes[1:]:
-        for actual, expected in zip(outcome, outcomes[0]):
-            assert_relative_error_below(actual, expected, tolerance)
+    for expected, actual in zip(*outcomes):
+        assert_relative_error_below(actual, expected, tolerance)
 
 
 def test_replicas_with_equal_batches_match_one_replica_with_batch_statistics():
@@ -37,7 +41,7 @@ def test_replicas_with_equal_batches_match_one_replica_with_batch_statistics():
 
 
 def test_moving_statistics_are_averaged_over_replicas():
-    runners = [StepRunner("pretrain", replica_count) for replica_count in (1, 4)]
+    runners = [StepRunner("pretrain", replica_count, mappers="1-0-0-0") for replica_count in (1, 4)]
     for runner in runners:
         runner.train(1)
     expected_layer, actual_layer = (runner.encoder.backbone.stages[0].conv1 for runner in runners)
